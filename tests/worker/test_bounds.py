@@ -9,6 +9,7 @@ from chalkbus.api.bus import state_of
 from chalkbus.store.dead_letters import dead
 from chalkbus.store.delivery.effects import Effects
 from chalkbus.store.inspection import status
+from chalkbus.store.topics.trimming import trim
 from tests.support.buses import hosting, letters, payloads, settled, subscription, tidied
 from tests.support.leaks import lasting_keys
 from tests.support.waiting import until
@@ -147,6 +148,20 @@ async def test_one_postponed_message_does_not_keep_the_finished_ones_behind_it(b
     async with hosting(bus, picky):
         await settled(bus)
     assert sorted(await numbers(bus, "done")) == [0, 150]
+
+
+@every_server
+@pytest.mark.settings(max_finished=10)
+@pytest.mark.parametrize("count", [11, 400])
+async def test_a_pass_that_has_dropped_all_it_can_lets_the_supervisor_rest(bus, link, count):
+    @agent(concurrency=100)
+    async def quick(job: Job) -> None: ...
+
+    await publish(bus, count)
+    async with hosting(bus, quick):
+        await settled(bus)
+    assert not await trim(link, state_of(bus).connection.settings)
+    assert await numbers(bus) == [*range(count - 10, count)]
 
 
 async def has_outcomes(bus, name, **outcomes):

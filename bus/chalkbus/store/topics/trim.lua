@@ -72,9 +72,10 @@ local function trim()
   -- A topic that nobody reads keeps as much as a backlog may hold, for its first subscriber.
   local needed = #groups == 0 and math.max(keep, max_backlog) or keep + unfinished(topic, groups)
   local excess = call('XLEN', stream) - needed
-  if excess > 100
-    and call('XTRIM', stream, 'MINID', '~', floor, 'LIMIT', math.min(excess, BATCH)) > 0 then
-    return true
+  if excess > 100 then
+    local dropped = call('XTRIM', stream, 'MINID', '~', floor, 'LIMIT', math.min(excess, BATCH))
+    excess = excess - dropped
+    if dropped > 0 and excess > 100 then return true end
   end
   local first = first_ids('-', '+', math.max(1, math.min(excess, 100)))
   if #first == 0 then return false end
@@ -84,7 +85,9 @@ local function trim()
   end
   if #groups > 0 then oldest_kept = entry_ms(first[1]) end
   local kept_from = earlier_entry(floor, entry_after(first[#first]))
-  return excess > 0 and call('XTRIM', stream, 'MINID', kept_from) > 0
+  -- A busy topic has a few to drop on every call, which is no reason to call again at once.
+  local dropped = excess > 0 and call('XTRIM', stream, 'MINID', kept_from) or 0
+  return dropped > 0 and dropped < excess
 end
 
 local more = is_stream(topic) and trim()

@@ -12,12 +12,13 @@ from typing import NamedTuple
 from chalkbus.core.settings import Settings
 from chalkbus.store.delivery.effects import milliseconds
 from chalkbus.store.inspection.status import list_topics
-from chalkbus.store.redis.link import Link, RedisRefused
+from chalkbus.store.redis.link import Arg, Link, RedisRefused
 from chalkbus.store.redis.memory import TRIM_ABOVE, Memory, read_memory
 
 _UNLIMITED = 2**50
 _RECORDS = ""  # stands for the trace records among the topics
 _EVENTS = " "  # and this for what handlers have emitted
+_VISITS = 10  # to one topic in a pass, so that the others still get their turn
 _SEGMENTS = 256  # how finely `max_finished_bytes` is measured
 
 
@@ -27,12 +28,21 @@ class _Pass(NamedTuple):
     problem: RedisRefused | None
 
 
+async def _catch_up(link: Link, script: str, *args: Arg) -> tuple[int, int]:
+    """A busy topic is visited again at once: a new pass would cost a script for each idle one."""
+    for _ in range(_VISITS):
+        more, oldest = await link.run(script, *args, patience=0)
+        if not more:
+            break
+    return more, oldest
+
+
 async def _trim_all(link: Link, cutoff: int, retention: int, keep: int, max_backlog: int) -> _Pass:
-    results, problem = [await link.run("sweep", cutoff, retention, keep, patience=0)], None
+    results, problem = [await _catch_up(link, "sweep", cutoff, retention, keep)], None
     for topic in await list_topics(link):
         try:
             args = (topic, cutoff, retention, keep, max_backlog)
-            results.append(await link.run("trim", *args, patience=0))
+            results.append(await _catch_up(link, "trim", *args))
         except RedisRefused as error:
             problem = error  # one topic's trouble must not keep the others from being trimmed
     oldest = min((oldest for _, oldest in results if oldest), default=None)
