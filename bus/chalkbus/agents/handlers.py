@@ -19,7 +19,7 @@ from chalkbus.core.user_code.resources import provide
 from chalkbus.core.user_code.threads import run_in_thread
 from chalkbus.runs.answers import pack_answer
 from chalkbus.runs.run import Run
-from chalkbus.runs.waiting.mail import file_mail, keep_mail
+from chalkbus.runs.waiting.mail import file_mail, keep_mail, let_next_be_filed
 from chalkbus.store.runs import writes
 from chalkbus.store.runs.tasks import read_task
 
@@ -162,6 +162,7 @@ def with_mail(handler: Handler) -> Handler:
         if isinstance(message, run.declaration.waits_for) and "since" not in run.journal.fields:
             await file_mail(run, message)
         if type(message) not in run.declaration.only_awaited:
+            let_next_be_filed(run)
             keep_mail(run)
             await handler(message, run)
         elif run.envelope.reply:

@@ -39,6 +39,9 @@ class Declaration:
     def starts_runs(self, topic: str) -> bool:
         return any(kind not in self.only_awaited for kind in self.reads[topic])
 
+    def is_awaited(self, topic: str) -> bool:
+        return any(kind.__topic__ == topic for kind in self.waits_for)
+
     def is_limited(self, topic: str) -> bool:
         """Filing an awaited message or a part of a join, or testing a condition, is no run."""
         own = (f"{BUILT_IN}rounds.", f"{BUILT_IN}matched.")

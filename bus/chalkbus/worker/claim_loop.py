@@ -46,7 +46,7 @@ class ClaimLoop:
         declaration, options = agent.declaration, agent.options
         topics = list(declaration.reads)
         # Awaited messages with one key are filed in the order in which they were published.
-        ordered = [one for one in topics if options.ordered or not declaration.starts_runs(one)]
+        ordered = [one for one in topics if options.ordered or declaration.is_awaited(one)]
         unlimited = [one for one in topics if not declaration.is_limited(one)]
         self.connection = connection
         self.agent = agent

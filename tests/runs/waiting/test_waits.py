@@ -5,6 +5,8 @@ from datetime import UTC, timedelta
 import pytest
 
 from chalkbus import ConfigError, Context, Retry, SyncContext, agent
+from chalkbus.agents import handlers
+from chalkbus.runs.waiting import mail
 from chalkbus.store.dead_letters import dead
 from chalkbus.testing import TestBus
 from tests.runs.flows import Done, Job, Note, Reply, ended, pass_time, suspended
@@ -149,6 +151,48 @@ async def test_a_run_is_suspended_once_every_branch_waits_and_its_steps_have_fin
         await bus.advance("2h")
         await bus.publish(Reply(text="hi"))
         assert (await bus.published(Done), paid) == ([Done(value=["hi", "slow"])], ["began"])
+
+
+@pytest.mark.parametrize("options", [{}, {"max_running": 1}, {"max_running_per_key": 2}])
+@pytest.mark.parametrize("timeout", ["1d", "1m"])
+async def test_a_type_that_also_starts_runs_is_heard_in_order(monkeypatch, options, timeout):
+    async def fail_once(run, message):
+        if message.text == "two" and run.attempt == 1:
+            raise OSError("as if its worker had died before it filed this one")
+        await mail.file_mail(run, message)
+
+    monkeypatch.setattr(handlers, "file_mail", fail_once)
+
+    @agent(durable=True, waits_for=[Reply], backoff="5m", **options)
+    async def worker(first: Reply, ctx: Context) -> Done:
+        heard = [await ctx.wait_for(Reply, key="a", timeout=timeout) for _ in range(2)]
+        return Done(value=" ".join(one.text for one in (first, *heard) if one))
+
+    async with TestBus(worker) as bus:
+        for text in ("one", "two", "three"):
+            await bus.publish(Reply(text=text))
+        await bus.advance("3d")
+        heard = sorted(one.value for one in await bus.published(Done))
+        assert heard == ["one two three", "three", "two three"]
+
+
+async def test_a_redriven_run_that_waits_does_not_hold_up_what_it_waits_for(bus, link):
+    mended = []
+
+    @agent(durable=True, waits_for=[Reply], max_attempts=1)
+    async def worker(first: Reply, ctx: Context) -> Done | None:
+        if first.text != "one":
+            return None
+        await ctx.once("check", mended.pop)
+        return Done(value=(await ctx.wait_for(Reply, key="a")).text)
+
+    async with hosting(bus, worker):
+        await bus.publish(Reply(text="one"))
+        (letter,) = await until(lambda: letters(bus))
+        mended.append(True)
+        await dead.redrive(link, [letter.summary.id])
+        await bus.publish(Reply(text="two"))
+        assert await until(lambda: payloads(bus, "done")) == [{"value": "two"}]
 
 
 async def test_a_race_is_decided_alike_on_every_replay():

@@ -35,6 +35,13 @@ async def file_mail(run: Run, message: Message) -> None:
         await journals.offer_mail(run.connection.link, agent, match)
 
 
+def let_next_be_filed(run: Run) -> None:
+    """Awaited messages are filed one at a time for each key. The runs that they start are not."""
+    if run.declaration.is_awaited(run.envelope.topic):
+        writes.leave_lane(effects := Effects())
+        run.write(effects)
+
+
 async def wait_for(run: Run, kind: type[M], key: object, timeout: float | None) -> M | None:
     run.check_durable("wait_for")
     agent, name, link = run.declaration.agent, kind.__name__, run.connection.link
@@ -50,11 +57,8 @@ async def wait_for(run: Run, kind: type[M], key: object, timeout: float | None) 
     step = step[:16]  # with the run's id it then fits a small hash of Redis, in half the room
 
     async def late(deadline: float) -> bool:
-        # A message that the agent also handles is filed as soon as it is claimed.
-        claimed = run.declaration.starts_runs(kind.__topic__)
-        return not await progress.caught_up(
-            link, agent, [kind.__topic__], deadline, claimed=claimed
-        )
+        own = str(key) if kind.__key__ else ""
+        return not await progress.key_caught_up(link, agent, kind.__topic__, own, deadline)
 
     what = name if key is None else f"{name} with the key '{str(key)[:100]}'"
     watch = partial(

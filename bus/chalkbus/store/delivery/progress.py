@@ -6,24 +6,36 @@ from chalkbus.core.messages import entry_time
 from chalkbus.store.redis.link import Link, pairs
 
 
-async def caught_up(
-    link: Link, agent: str, topics: Collection[str], moment: float, *, claimed: bool = False
-) -> bool:
-    """Whether the agent has finished everything that these topics were given until `moment`.
-
-    With `claimed`, it is enough that it has begun.
-    """
-    now = link.now()
+async def caught_up(link: Link, agent: str, topics: Collection[str], moment: float) -> bool:
+    """Whether the agent has finished everything that these topics were given until `moment`."""
     # An entry goes from unread to pending and never back, so looking in that order misses none.
-    for _, _, _, readers in await link.run("inspect", *topics):
-        for name, unread, _, _, _, waited, *_ in readers:
-            if name.decode() == agent and unread and now - waited / 1000 <= moment:
-                return False
-    for topic in () if claimed else topics:
+    if await _has_unread(link, agent, topics, moment):
+        return False
+    for topic in topics:
         pending, oldest, *_ = await link.command("XPENDING", f"topic:{topic}", agent)
         if pending and entry_time(oldest.decode()) <= moment:
             return False
     return True
+
+
+async def key_caught_up(link: Link, agent: str, topic: str, key: str, moment: float) -> bool:
+    """Whether all that an ordered topic was given for `key` until `moment` has left its lane."""
+    if await _has_unread(link, agent, [topic], moment):
+        return False
+    for lane in {key, ""}:  # another program may leave the key out of the envelope
+        head = await link.command("LINDEX", f"lane:{agent}/{topic}|{lane}", 0)
+        if head and entry_time(head.decode()) <= moment:
+            return False
+    return True
+
+
+async def _has_unread(link: Link, agent: str, topics: Collection[str], moment: float) -> bool:
+    now = link.now()
+    return any(
+        name.decode() == agent and unread and now - waited / 1000 <= moment
+        for _, _, _, readers in await link.run("inspect", *topics)
+        for name, unread, _, _, _, waited, *_ in readers
+    )
 
 
 async def answerers(link: Link, topic: str) -> list[str]:

@@ -67,6 +67,10 @@ local function is_plain(sub)
   return exists.plain and not exists.tracked
 end
 
+function writes.leave_lane()
+  leave_lane(committing.sub, committing.entry)
+end
+
 local any_cancel = cancels.version() ~= ''
 
 -- Returns the kind and detail of a refusal. The worker keeps a refused entry, unless it is cancelled.

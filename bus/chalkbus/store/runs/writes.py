@@ -78,6 +78,11 @@ def file_mail(effects: Effects, agent: str, match: str, place: str, payload: byt
     effects.add(b"file_mail", agent, match, place, payload)
 
 
+def leave_lane(effects: Effects) -> None:
+    """The next message with this one's key may start. Only a worker's step knows this effect."""
+    effects.add(b"leave_lane")
+
+
 def emit(
     effects: Effects,
     run: str,
