@@ -161,3 +161,16 @@ def test_loading_does_not_wake_a_lazy_object(files):
     lazy = "class Lazy:\n    __class__ = property(lambda self: 1 / 0)\nsettings = Lazy()"
     files.write("agents/lazy.py", lazy)
     assert warnings_of(files) == ([], [])
+
+
+@pytest.mark.parametrize(("prefix", "warnings"), [("claim:", 0), ("claim:{id}", 1)])
+def test_a_placeholder_in_a_watch_with_no_condition_is_reported(files, prefix, warnings):
+    source = f"""
+        from chalkbus import BoardChanged, agent
+
+        @agent(watch="{prefix}")
+        def audit(change: BoardChanged) -> None: ...
+    """
+    files.write("agents/audit.py", source)
+    _, found = warnings_of(files)
+    assert sum("a placeholder needs when=" in text for text in found) == warnings

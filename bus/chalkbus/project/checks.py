@@ -2,7 +2,7 @@
 
 from chalkbus.core.calls import connector_agent
 from chalkbus.core.errors import ConfigError, mistakes, suggest
-from chalkbus.core.messages import codec_of
+from chalkbus.core.messages import BoardChanged, codec_of
 from chalkbus.patterns.checks import asked_topics, check_agent_tools, check_pipelines
 from chalkbus.project.loader import Project
 from chalkbus.project.strays import stray_files
@@ -39,6 +39,7 @@ def check_project(project: Project, live: LiveTopology | None = None) -> list[Fi
         *(Finding("warning", text) for text in stray_files(project)),
         *_check_config_names(project),
         *_check_types(project),
+        *_check_watches(project),
     ]
 
 
@@ -67,6 +68,19 @@ def _check_types(project: Project) -> list[Finding]:
         Finding("warning", f"{kind.__name__}.{field} {loss}")
         for kind in dict.fromkeys((*project.message_types, *used))
         for field, loss in codec_of(kind).visible_losses().items()
+    ]
+
+
+def _check_watches(project: Project) -> list[Finding]:
+    """A forgotten `when=` turns a pattern into a prefix that no key has."""
+    return [
+        Finding(
+            "warning",
+            f"{one.agent} ({one.place}) watches keys that start with '{one.watch}', braces "
+            "included: a placeholder needs when=",
+        )
+        for one in project.declarations
+        if BoardChanged.__topic__ in one.reads and "{" in one.watch
     ]
 
 
