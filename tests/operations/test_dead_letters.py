@@ -238,6 +238,30 @@ async def test_a_corrected_payload_warns_of_kept_steps_and_fresh_forgets_them(bu
     assert totals == [10, 10, 30]
 
 
+@pytest.mark.parametrize(("fresh", "commits"), [(False, [120]), (True, [120, 1])])
+async def test_part_of_a_batch_that_has_written_needs_fresh(bus, project, fresh, commits):
+    tries = []
+
+    @agent(batch=120, durable=True)
+    async def packer(orders: list[Order], ctx: Context) -> None:
+        tries.append(len(orders))
+        ctx.board.append("packed", len(orders))
+        await ctx.sleep(0)
+        if len(tries) == 1:
+            raise Reject("after committing")
+
+    await asyncio.gather(*(bus.publish(Order(sku="a", amount=n)) for n in range(120)))
+    async with hosting(bus, packer):
+        await settled(bus)
+        one = (await letters(bus))[0].summary.id
+        for flags in ((), ("--payload", '{"sku": "b", "amount": 1}')):
+            refusal = project.run("dlq", "redrive", one, *flags, status=1)
+            assert "one of a batch of 120 that has written" in refusal.stderr
+        project.run("dlq", "redrive", *([one, "--fresh"] if fresh else ["--all"]))
+        await settled(bus)
+    assert (await bus.board.get("packed"), tries[1:]) == (commits, [1 if fresh else 120])
+
+
 async def test_dropping_asks_first(bus, project):
     await dead_letter(bus, ("a", 0), ("b", 0))
     refused = project.fails("dlq", "drop", "--all", input="\n")

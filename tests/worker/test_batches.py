@@ -146,8 +146,10 @@ async def test_a_batch_that_has_written_dies_whole_and_is_redriven_whole(bus, li
         await settled(bus)
         ids = [one.id for one in await dead_letters(link)]
         assert len(ids) == 3
-        for id in (ids[1], ids[0], ids[2]):
-            await dead.redrive(link, [id])
+        refused = await dead.redrive(link, [ids[0], ids[1], ids[1]])
+        assert list(refused) == ids[:2]
+        assert "one of a batch of 3 that has written" in refused[ids[0]]
+        assert not await dead.redrive(link, [ids[1], ids[0], ids[2]])
         await settled(bus)
     assert (len(keys), len(set(keys)), steps) == (2, 1, [[0, 1, 2]])
     assert await payloads(bus, "done") == [{"value": [0, 1, 2]}]

@@ -119,6 +119,9 @@ async def prepare(
         if not chosen:
             raise ChalkbusError(f"there is no dead letter for {gone}: redriven already?")
         note(f"warning: there is no dead letter for {gone}: skipped")
+    if not fresh and (broken := await dead.broken_batches(link, [one.id for one in chosen])):
+        id, why = next(iter(broken.items()))
+        raise ChalkbusError(f"{id}: {why}\n  nothing was redriven")
     if kept:
         note(
             f"warning: for {plural(kept, 'dead letter')}, finished `ctx.once` steps keep the "

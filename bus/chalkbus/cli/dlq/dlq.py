@@ -159,8 +159,10 @@ async def redrive(
                 session, connection, selection, payload, file, fresh=fresh, dry_run=dry_run
             )
 
+        refused = {} if fresh else await dead.broken_batches(link, [one.id for one in chosen])
+
         async def action(ids: list[str]) -> dict[str, str]:
-            return await dead.redrive(link, ids, corrected=replaced, fresh=fresh)
+            return await dead.redrive(link, ids, corrected=replaced, fresh=fresh, refused=refused)
 
         await _apply(session, chosen, "redriven", dry_run, action)
 

@@ -97,6 +97,8 @@ async def correct(
     link = gateway.link
     letter = await dead.load(link, id)
     fields, warnings = Corrector(gateway.project).check(letter.summary, await request.body())
+    if steps != "fresh" and (broken := await dead.broken_batches(link, [id])):
+        raise ToolError("CONFLICT", f"cannot redrive {id}: {broken[id]}")
     if steps is None and await dead.has_steps(link, letter):
         raise ToolError("INVALID_PARAM", "it has finished steps: say whether they run again")
     if warnings and not despite_warnings:

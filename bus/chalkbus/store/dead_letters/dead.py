@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,10 +23,15 @@ from chalkbus.store.topics.renames import names
 
 _ID = re.compile(r"\d{1,19}-\d{1,19}", re.ASCII)
 _TRACE_ID = re.compile(r"[0-9a-f]{32}")
+_BATCH = re.compile(rb"(?P<size>\d{1,4}),(?P<id>\d+)")
 _PAGE = 500
 _CLEARED_AT_ONCE = 50
 _CORRECTED_BYTES = 1_000_000  # of the corrections in one script
 GONE = "there is no such dead letter"
+_PART_OF_BATCH = (
+    "it is one of a batch of {size} that has written, and a part would write again: redrive "
+    "all {size} together, or use `chalkbus dlq redrive --fresh` to run a part anew"
+)
 _PROBLEMS = {
     "unknown": GONE,
     "retired": "its subscription has been retired",
@@ -177,17 +183,39 @@ def _run_of(letter: Letter) -> str:
     return letter.run or digest(letter.summary.agent, letter.summary.topic, letter.envelope.id)
 
 
+async def broken_batches(link: Link, ids: list[str]) -> dict[str, str]:
+    """By id, why a letter may not be redriven with only these: it needs the rest of its batch."""
+    batches = defaultdict[tuple[str, str, int, bytes], set[str]](set)
+    for start in range(0, len(ids), _PAGE):
+        for letter in await load_all(link, ids[start : start + _PAGE], excerpt=100):
+            if batch := _BATCH.fullmatch(letter.fields.get(b"batch", b"")):
+                own = letter.summary
+                batches[own.agent, own.topic, int(batch["size"]), batch["id"]].add(own.id)
+    return {
+        id: _PART_OF_BATCH.format(size=size)
+        for (_, _, size, _), members in batches.items()
+        if len(members) < size
+        for id in members
+    }
+
+
 async def redrive(
     link: Link,
     ids: list[str],
     *,
     corrected: Mapping[str, Fields] = {},
     fresh: bool = False,
+    refused: Mapping[str, str] | None = None,
 ) -> dict[str, str]:
     """Deliver each again, to the agent that failed it. Returns why any could not be.
 
     `corrected` has, by id, fields that replace a letter's own. `fresh` forgets finished steps.
+    A caller that redrives in several calls gives the `broken_batches` of them all as `refused`.
     """
+    if refused is None:
+        refused = {} if fresh else await broken_batches(link, ids)
+    problems = {id: refused[id] for id in ids if id in refused}
+    ids = [id for id in ids if id not in refused]
     found = await load_all(link, ids)
     for letter in found if fresh else ():
         await link.run("forget_steps", _run_of(letter))
@@ -203,7 +231,7 @@ async def redrive(
         # An entry written by hand has its id and trace from its position, which is about to change.
         fields += (b"id", envelope.id, b"trace", envelope.trace_id)
         letters.append([letter_id, len(fields), *fields])
-    return await _clear(link, "redrive", ids, letters)
+    return problems | await _clear(link, "redrive", ids, letters)
 
 
 async def drop(link: Link, ids: list[str]) -> dict[str, str]:
