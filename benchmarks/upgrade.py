@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
@@ -24,8 +25,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.faults import flow
 from benchmarks.faults.load import ORDER_STAGES, RUN_STAGES, Load, write_flows
 from benchmarks.faults.servers import LEASE, SLOWEST, Part, all_ready
-from benchmarks.faults.verdict import verify
+from benchmarks.faults.verdict import PATIENCE, drain, verify
 from chalkbus import Bus
+from chalkbus.api.bus import state_of
+from tests.support.leaks import lasting_keys
 from tests.support.projects import Project
 from tests.support.servers import RedisServer
 from tests.support.waiting import until
@@ -49,6 +52,15 @@ def check_out(ref, folder):
     )
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder / "bus"
+
+
+async def wait_for_sweep(link):
+    """Old workers finish a retried message but leave its index entry, which a supervisor drops."""
+    await drain(link)
+    began = time.monotonic()
+    while "tracked" in await lasting_keys(link) and time.monotonic() - began < PATIENCE:
+        await asyncio.sleep(0.5)
+    return round(time.monotonic() - began)
 
 
 async def run(folder, options):
@@ -106,7 +118,9 @@ async def run(folder, options):
             await phase(shares[2], stop_old())
             await phase(shares[3][:-100], asyncio.sleep(0))
             await bring_one_back()
+            swept = await wait_for_sweep(state_of(bus).connection.link)
             seen, breaches = await verify(bus, options.messages, load, new.root / "ledger")
+            seen["seconds_to_sweep"] = swept
         return {"messages": options.messages, "handled": handled, **seen, "breaches": breaches}
 
 
