@@ -15,9 +15,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -56,11 +55,13 @@ def check_out(ref, folder):
 
 async def wait_for_sweep(link):
     """Old workers finish a retried message but leave its index entry, which a supervisor drops."""
+
+    async def swept():
+        return "tracked" not in await lasting_keys(link)
+
     await drain(link)
-    began = time.monotonic()
-    while "tracked" in await lasting_keys(link) and time.monotonic() - began < PATIENCE:
-        await asyncio.sleep(0.5)
-    return round(time.monotonic() - began)
+    with suppress(AssertionError):  # the verdict then counts the leak
+        await until(swept, timeout=PATIENCE)
 
 
 async def run(folder, options):
@@ -118,9 +119,8 @@ async def run(folder, options):
             await phase(shares[2], stop_old())
             await phase(shares[3][:-100], asyncio.sleep(0))
             await bring_one_back()
-            swept = await wait_for_sweep(state_of(bus).connection.link)
+            await wait_for_sweep(state_of(bus).connection.link)
             seen, breaches = await verify(bus, options.messages, load, new.root / "ledger")
-            seen["seconds_to_sweep"] = swept
         return {"messages": options.messages, "handled": handled, **seen, "breaches": breaches}
 
 

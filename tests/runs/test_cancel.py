@@ -128,3 +128,22 @@ async def test_an_asker_hears_of_the_cancel_and_an_unknown_id_is_refused(bus):
             await asking
     with pytest.raises(ToolError, match="no task or trace has the id 'nope'"):
         await bus.cancel("nope")
+
+
+async def test_a_retry_that_the_first_release_finishes_leaves_the_index_of_cancels(bus, link):
+    @agent
+    async def worker(job: Job) -> None:
+        raise Retry(after=3600)
+
+    name = f"worker/{Job.__topic__}"
+    async with hosting(bus, worker):
+        await bus.publish(Job())
+        (entry,) = await until(lambda: link.command("ZRANGE", f"ready:{name}", 0, -1))
+    await tidied(bus)
+    assert {"tracked", "flows"} <= await lasting_keys(link)
+
+    # A worker of the first release knows only these keys.
+    await link.command("ZREM", f"ready:{name}", entry)
+    await link.command("XACK", f"topic:{Job.__topic__}", "worker", entry)
+    await tidied(bus)
+    assert not {"tracked", "flows"} & await lasting_keys(link)
