@@ -152,14 +152,14 @@ async def redrive(
         link, replaced = connection.link, dict[str, Fields]()
         if payload is None and file is None:
             chosen = await selection.choose(link)
+            refused = {} if fresh else await dead.broken_batches(link, [one.id for one in chosen])
         else:
             from chalkbus.cli.dlq.corrections import prepare
 
             chosen, replaced = await prepare(
                 session, connection, selection, payload, file, fresh=fresh, dry_run=dry_run
             )
-
-        refused = {} if fresh else await dead.broken_batches(link, [one.id for one in chosen])
+            refused = {}  # `prepare` stops at a broken batch
 
         async def action(ids: list[str]) -> dict[str, str]:
             return await dead.redrive(link, ids, corrected=replaced, fresh=fresh, refused=refused)
