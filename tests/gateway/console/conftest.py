@@ -188,7 +188,8 @@ async def page(tab, site):
     for event, listener in listeners.items():
         tab.on(event, listener)
     yield tab
-    await tab.evaluate("sessionStorage.clear()")  # which ends its polling
+    await tab.evaluate("sessionStorage.clear()")  # a later gateway may get the same port
+    await tab.goto("about:blank")  # or this page's requests would count against the next test
     await tab.unroute_all()
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
