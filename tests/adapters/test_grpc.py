@@ -10,7 +10,7 @@ from grpc_tools import protoc
 from chalkbus.core.errors import ConfigError
 from chalkbus.tools.spec.adapter import AdapterError
 from tests.support.adapters import call, declare, failure, losing_reply, verdict
-from tests.support.servers import unused_port
+from tests.support.ports import unused_port
 
 SHOP = "protocol: grpc\nendpoint: ${SHOP_ADDRESS}\n"
 PLACE = SHOP + "method: shop.Orders/Place\n"

@@ -6,7 +6,7 @@ import redis
 from chalkbus.core.errors import ConfigError
 from chalkbus.tools.spec.adapter import AdapterError
 from tests.support.adapters import call, declare, failure, losing_reply, verdict
-from tests.support.servers import unused_port
+from tests.support.ports import unused_port
 
 REDIS = "protocol: redis\nendpoint: ${CACHE_URL}\nparams: [{name: key}, {name: value}]\ncommand: "
 

@@ -11,7 +11,7 @@ from aiosmtpd.smtp import SMTP, AuthResult
 from chalkbus.core.errors import ConfigError
 from chalkbus.tools.spec.adapter import AdapterError
 from tests.support.adapters import call, declare, failure, verdict
-from tests.support.servers import unused_port
+from tests.support.ports import unused_port
 
 MAIL = "protocol: smtp\nendpoint: ${SMTP_URL}\nfrom: 客服 <shop@example.com>\n"
 NOTE = {"to": "ada@example.com", "subject": "Hello", "body": "Hi"}

@@ -10,8 +10,9 @@ from chalkbus.api.bus import state_of
 from chalkbus.store.redis.safety import server_warnings
 from chalkbus.worker.hosting.worker import Worker
 from tests.support.buses import hosting, settled
+from tests.support.ports import unused_port
 from tests.support.scraping import get
-from tests.support.servers import RedisServer, unused_port
+from tests.support.servers import RedisServer
 from tests.support.waiting import until, wait_until
 
 OK, BLOCKED = (200, "ok\n"), (503, "the event loop is blocked\n")

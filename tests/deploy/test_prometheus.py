@@ -20,8 +20,8 @@ from chalkbus.tools.execution.worker import connector_worker
 from chalkbus.tools.policy.access import Access
 from tests.deploy.files import DEPLOY, load, program, promtool
 from tests.support.buses import hosting
+from tests.support.ports import unused_port
 from tests.support.scraping import get, supervising
-from tests.support.servers import unused_port
 from tests.support.waiting import until
 
 RULES = load("prometheus/alerts.yaml")["groups"][0]["rules"]

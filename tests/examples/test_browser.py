@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.ports import unused_port
 from tests.support.projects import Process
-from tests.support.servers import unused_port
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "browser"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.ports import unused_port
 from tests.support.projects import Process
-from tests.support.servers import unused_port
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow

@@ -1,7 +1,6 @@
 """examples/support in a browser, with real processes."""
 
 import shutil
-import socket
 import sqlite3
 import sys
 from contextlib import closing
@@ -13,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from chalkbus.testing import TestBus, load
 from tests.support.models import ScriptedModel
+from tests.support.ports import unused_port
 from tests.support.projects import Process
 from tests.support.waiting import DEADLINE, wait_until
 
@@ -36,8 +36,7 @@ CHAT = [
 def shop(project):
     ignored = shutil.ignore_patterns("shop.db", ".chalkbus", ".env")
     shutil.copytree(EXAMPLE, project.root, dirs_exist_ok=True, ignore=ignored)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = unused_port()
     url = f"http://127.0.0.1:{port}"
     project.settings |= {"allowed_origins": url, "lease": "2s"}
     project.variables |= {"WEB_KEY": "web-key", "SUPPORT_MODEL": None}

@@ -12,6 +12,7 @@ from chalkbus import Message, agent
 from chalkbus.client import AccessDenied, GatewayClient, InvalidCall, SyncGatewayClient, Unavailable
 from tests.support import gateway
 from tests.support.buses import hosting
+from tests.support.ports import unused_port
 from tests.support.upstream import closed_url
 from tests.support.waiting import until
 
@@ -272,7 +273,7 @@ async def test_by_default_no_page_may(site):
 
 async def test_a_client_follows_a_task_across_a_restart_of_the_gateway(site, submit):
     async with AsyncExitStack() as first:
-        url = await first.enter_async_context(site.replica())
+        url = await first.enter_async_context(site.replica(port := unused_port()))
         async with GatewayClient(url, "support-key") as client:
             text = "one\u2028 WAIT two"
             id = await client.submit({"text": text}, topic="story.wanted", to="teller")
@@ -281,7 +282,7 @@ async def test_a_client_follows_a_task_across_a_restart_of_the_gateway(site, sub
             await first.aclose()
             await site.post("/v1/topics/story.go", {"text": text})
             rest = asyncio.create_task(collect(stream))
-            async with site.replica(port=httpx.URL(url).port):
+            async with site.replica(port):
                 seen += await rest
                 task = await client.task(id, reply=Told)
                 assert (await client.cancel(id)).status == "done"

@@ -9,7 +9,7 @@ from chalkbus import ConfigError
 from chalkbus.project.checks import check_project
 from chalkbus.topology.graph import mermaid
 from chalkbus.topology.records import records_of
-from tests.support.servers import unused_port
+from tests.support.ports import unused_port
 from tests.support.waiting import wait_until
 
 HOOK = {"protocol": "webhook", "verify": "none"}

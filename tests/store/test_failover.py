@@ -11,7 +11,8 @@ from tests.faults.scene import publish_all
 from tests.faults.shared import Done, Job, done
 from tests.support import deployments
 from tests.support.buses import hosting, payloads, settled
-from tests.support.servers import RedisServer, unused_port
+from tests.support.ports import unused_port
+from tests.support.servers import RedisServer
 from tests.support.waiting import until
 
 

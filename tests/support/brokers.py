@@ -29,7 +29,7 @@ from paho.mqtt.properties import Properties
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import basic_auth, serve
 
-from tests.support.servers import unused_port
+from tests.support.ports import unused_port
 from tests.support.waiting import until, wait_until
 
 USER, PASSWORD = "ada", "correct-horse-1"

@@ -14,7 +14,7 @@ import psycopg
 import pymysql
 import pytest
 
-from tests.support.servers import unused_port
+from tests.support.ports import unused_port
 
 PASSWORD = "test-password"
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import trustme
 
-from tests.support.servers import RedisServer, unused_port
+from tests.support.ports import unused_port
+from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
 
 SLOTS = 16384

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from tests.support.databases import unprivileged_home
-from tests.support.servers import unused_port
+from tests.support.ports import unused_port
 from tests.support.waiting import wait_until
 
 USER = "ada"

@@ -1,7 +1,6 @@
 """Redis servers on loopback."""
 
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from tests.support.ports import unused_port
 from tests.support.waiting import wait_until
 
 CONDA_SERVERS = {
@@ -17,11 +17,6 @@ CONDA_SERVERS = {
     "valkey": ("valkey-server", "valkey-server"),
 }
 _TOO_OLD = {"redis6": ("redis-server=6.2", "redis-server")}
-
-
-def unused_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def redis_program():

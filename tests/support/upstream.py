@@ -18,7 +18,7 @@ from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl
 
-from tests.support.servers import unused_port
+from tests.support.ports import unused_port
 
 
 @dataclass

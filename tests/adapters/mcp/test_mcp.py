@@ -16,7 +16,7 @@ from chalkbus.core.errors import ConfigError
 from chalkbus.tools.spec.adapter import AdapterError, Attempt
 from tests.support import mcp_ledger
 from tests.support.adapters import call, connector, failure, is_running, verdict
-from tests.support.servers import unused_port
+from tests.support.ports import unused_port
 from tests.support.waiting import until
 
 

@@ -12,7 +12,7 @@ from chalkbus.core.errors import ConfigError
 from chalkbus.tools.spec.adapter import AdapterError, Attempt
 from tests.support import databases
 from tests.support.adapters import call, declare, failure, losing_reply, verdict
-from tests.support.servers import unused_port
+from tests.support.ports import unused_port
 from tests.support.waiting import until
 
 SQL = "protocol: sql\nendpoint: ${SHOP_URL}\n"

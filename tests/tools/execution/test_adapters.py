@@ -14,8 +14,9 @@ from tests.adapters.test_grpc import Shop as GrpcShop
 from tests.adapters.test_grpc import pool  # noqa: F401
 from tests.adapters.test_smtp import Mailbox
 from tests.support import mcp_ledger
+from tests.support.ports import unused_port
 from tests.support.projects import Project
-from tests.support.servers import RedisServer, unused_port
+from tests.support.servers import RedisServer
 from tests.support.upstream import DROP, Reply
 from tests.support.waiting import until
 
