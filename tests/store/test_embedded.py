@@ -6,7 +6,11 @@ import socket
 from urllib.parse import urlsplit
 
 import pytest
+import redis
 
+from chalkbus import BusUnavailable
+from chalkbus.store.redis import embedded
+from tests.support.ports import unused_port
 from tests.support.projects import Project
 from tests.support.waiting import wait_until
 
@@ -70,3 +74,33 @@ def test_a_server_that_is_too_old_is_passed_over_for_the_next_on_the_path(projec
     project.variables["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
     assert "it is Redis 6.2.14" in project.run("publish", "job", '{"n": 1}').stderr
     assert json.loads((project.root / ".chalkbus/server.json").read_text())["durable"]
+
+
+@pytest.fixture
+def taken_port():
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@pytest.mark.usefixtures("real_url")
+@pytest.mark.parametrize("durable", [True, False])
+def test_a_server_whose_port_was_taken_starts_on_another(
+    tmp_path, monkeypatch, taken_port, durable
+):
+    free = unused_port()
+    monkeypatch.setattr(embedded, "_free_port", iter([taken_port, free]).__next__)
+    if not durable:
+        monkeypatch.setenv("PATH", str(tmp_path))
+    with embedded.embedded_server(tmp_path) as server, redis.from_url(server.url) as client:
+        assert client.ping()
+        assert (urlsplit(server.url).port, server.durable) == (free, durable)
+
+
+@pytest.mark.usefixtures("real_url")
+def test_a_server_that_cannot_read_its_data_is_tried_once_and_names_its_log(tmp_path, monkeypatch):
+    (tmp_path / ".chalkbus").mkdir()
+    (tmp_path / ".chalkbus/appendonly.aof").write_text("*damaged")
+    monkeypatch.setattr(embedded, "_free_port", iter([unused_port()]).__next__)
+    with pytest.raises(BusUnavailable, match=r"server\.log"), embedded.embedded_server(tmp_path):
+        pass

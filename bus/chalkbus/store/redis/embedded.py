@@ -60,7 +60,7 @@ def embedded_server(root: Path) -> Iterator[Embedded]:
                 fcntl.flock(users, fcntl.LOCK_SH)
                 started = _is_unlocked(folder / "alive")
                 if started:
-                    _start_monitor(folder)
+                    _start(folder)
                 state = json.loads((folder / "server.json").read_text())
             yield Embedded(state["url"], state["durable"], started)
         finally:
@@ -110,10 +110,24 @@ def _find_program() -> str | None:
     return None
 
 
-def _start_monitor(folder: Path) -> None:
-    program = _find_program()
+def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return int(probe.getsockname()[1])
+
+
+def _start(folder: Path) -> None:
+    program, log = _find_program(), folder / "server.log"
+    # Another process may take the port before the server binds it.
+    for _ in range(3):
+        if _start_monitor(folder, program, _free_port()):
+            return
+        if b"Address already in use" not in log.read_bytes():
+            break
+    raise BusUnavailable(f"the embedded server did not start: see {log}")
+
+
+def _start_monitor(folder: Path, program: str | None, port: int) -> bool:
+    """Whether the server came to answer."""
     password = secrets.token_hex(16)
     with (folder / "alive").open("w") as alive, (folder / "server.log").open("w") as log:
         fcntl.flock(alive, fcntl.LOCK_EX)
@@ -135,8 +149,9 @@ def _start_monitor(folder: Path) -> None:
     give_up = time.monotonic() + _START_TIMEOUT
     while not _answers(port, password):
         if monitor.returncode is not None or time.monotonic() > give_up:
-            raise BusUnavailable(f"the embedded server did not start: see {folder / 'server.log'}")
+            return False
         time.sleep(0.01)
+    return True
 
 
 def _answers(port: int, password: str) -> bool:
