@@ -7,6 +7,7 @@ import pytest
 from chalkbus import Context, ToolError, agent, tool
 from chalkbus.core.calls import Caller
 from chalkbus.core.messages import new_trace_id
+from chalkbus.tools.execution.waiting import set_aside
 from chalkbus.tools.policy.approvals import decide, held_calls
 from tests.patterns.flows import calls, flows, pipeline, step, writes
 from tests.runs.flows import Done, Job
@@ -22,8 +23,8 @@ def calling(name):
     return caller
 
 
-@pytest.mark.parametrize("connector_is_up", [True, False])
-async def test_a_held_call_never_runs(shop, upstream, link, connector_is_up):
+async def held_refund(shop, link):
+    """The task, and its held call. No connector or agent is left running."""
     shop.allow(approvals=[{"tool": "refund"}])
     async with (
         shop.running(shop.connector(*writes("refund"))),
@@ -31,18 +32,66 @@ async def test_a_held_call_never_runs(shop, upstream, link, connector_is_up):
     ):
         id = await shop.bus.submit(Job())
         (held,) = await until(lambda: held_calls(link))
-        if connector_is_up:
-            await shop.bus.cancel(id)
-            await shop.bus.call_result(held.id, wait=40)
-            assert not await held_calls(link)
-            with pytest.raises(ToolError, match="cancelled"):
-                await decide(link, shop.access, held.id, "approved", by=Caller())
+    return id, held
+
+
+async def assert_closed(shop, link, call_id):
+    assert not await held_calls(link)
+    with pytest.raises(ToolError, match="was cancelled"):
+        await decide(link, shop.access, call_id, "approved", by=Caller())
+
+
+@pytest.mark.every_server
+@pytest.mark.parametrize("connector_is_up", [True, False])
+async def test_a_held_call_cannot_be_approved_and_never_runs(shop, upstream, link, connector_is_up):
+    id, held = await held_refund(shop, link)
+    if connector_is_up:
+        await shop.serve(*writes("refund"))
+    await shop.bus.cancel(id)
+    await assert_closed(shop, link, held.id)
     if not connector_is_up:
-        await decide(link, shop.access, held.id, "approved", by=Caller())
-        await shop.bus.cancel(id)
         await shop.serve(*writes("refund"))
     assert (await shop.bus.call_result(held.id, wait=40)).error.code == "CANCELLED"
+    await assert_closed(shop, link, held.id)
     assert (upstream.requests, await letters(shop.bus)) == ([], [])
+
+
+async def test_an_approved_call_that_has_not_begun_never_runs(shop, upstream, link):
+    id, held = await held_refund(shop, link)
+    await decide(link, shop.access, held.id, "approved", by=Caller())
+    await shop.bus.cancel(id)
+    await shop.serve(*writes("refund"))
+    assert (await shop.bus.call_result(held.id, wait=40)).error.code == "CANCELLED"
+    assert (upstream.requests, await letters(shop.bus)) == ([], [])
+
+
+async def test_a_call_that_is_cancelled_as_it_is_being_held_is_never_listed(
+    shop, upstream, link, monkeypatch
+):
+    trace_id, listed = new_trace_id(), []
+
+    async def cancel_and_set_aside(call, approval):
+        await shop.bus.cancel(trace_id)
+        await set_aside(call, approval)
+        listed.append(await held_calls(link))
+
+    monkeypatch.setattr("chalkbus.tools.execution.admission.set_aside", cancel_and_set_aside)
+    shop.allow(approvals=[{"tool": "refund"}])
+    await shop.serve(*writes("refund"))
+    held = await shop.call("refund", trace_id=trace_id)
+    assert (await shop.bus.call_result(held.call_id, wait=40)).error.code == "CANCELLED"
+    assert (listed, upstream.requests) == ([[]], [])
+
+
+async def test_a_cancel_leaves_the_held_call_of_another_task_in_its_trace(shop, link):
+    shop.allow(approvals=[{"tool": "refund"}])
+    await shop.serve(*writes("refund"))
+    async with hosting(shop.bus, calling("refund")):
+        id = await shop.bus.submit(Job())
+        (held,) = await until(lambda: held_calls(link))
+        other = await shop.call("refund", trace_id=held.trace_id)
+        await shop.bus.cancel(id)
+        assert [one.id for one in await held_calls(link)] == [other.call_id]
 
 
 async def test_a_pipeline_undoes_what_it_had_done(shop, upstream, link):
@@ -51,8 +100,9 @@ async def test_a_pipeline_undoes_what_it_had_done(shop, upstream, link):
     await shop.host(flows(shop, pipeline(step("a"), step("b"), step("c"))))
     async with hosting(shop.bus, calling("flow")):
         id = await shop.bus.submit(Job())
-        await until(lambda: held_calls(link))
+        (held,) = await until(lambda: held_calls(link))
         await shop.bus.cancel(id)
+        await assert_closed(shop, link, held.id)
         await until(lambda: "un_a" in calls(upstream))
         await settled(shop.bus)
     assert calls(upstream) == "a b un_b un_a"

@@ -11,7 +11,7 @@ from chalkbus.core.calls import (
     CallResult,
     connector_topic,
 )
-from chalkbus.core.messages import new_id
+from chalkbus.core.messages import FullEnvelope, new_id
 from chalkbus.store.delivery.effects import Effects, milliseconds
 from chalkbus.store.redis.link import Arg, Link, pairs
 
@@ -87,6 +87,12 @@ class CallRecord:
     def withdrawn(self) -> bool:
         """It was denied for being out of date, so a repeat of it is held anew."""
         return b"withdrawn" in self._fields
+
+    @property
+    def cancelled(self) -> bool:
+        """Its connector may not have ended it yet."""
+        error = self.result.error
+        return b"cancelled" in self._fields or bool(error and error.code == "CANCELLED")
 
     @property
     def notes(self) -> dict[str, bytes]:
@@ -174,6 +180,11 @@ def hold(effects: Effects, call_id: str, now: float, until: float) -> None:
     effects.command("HSET", f"call:{call_id}", "expires", milliseconds(until), "timer", "")
     effects.command("ZREMRANGEBYSCORE", "approvals", "-inf", milliseconds(now))
     effects.command("ZADD", "approvals", milliseconds(until), call_id)
+
+
+def close_on_cancel(effects: Effects, run: str, call_id: str, request: FullEnvelope) -> None:
+    """Follows `hold`. Once the request's flow is cancelled, nobody can decide the call."""
+    effects.add(b"close_on_cancel", run, call_id, request.id, request.trace_id, request.tasks)
 
 
 def finish(effects: Effects, call_id: str, ending: Ending, result: str, ttl: float) -> None:

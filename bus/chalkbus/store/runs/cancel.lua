@@ -3,6 +3,7 @@
 -- in:  trace id, task id or "*", the member of `flows` to go on after (or "")
 -- out: {the member to go on after, or ""}
 -- @include deliveries
+-- @include approvals
 local trace, task, after, PAGE = arg(), arg(), arg(), 100
 if after == '' then
   call('DEL', P .. 'cancel-version') -- after a deletion, a full Redis refuses no write of a script
@@ -16,7 +17,9 @@ local function cancel_delivery(sub, entry)
   if not fields or not cancels.cover_entry(fields) then return end
   if cancels.spare(sub.topic, fields) then
     local _, run = flows.tracked(sub, entry)
-    local step = run and call('HGET', journal.key(run), 'cancel')
+    if not run then return end
+    local step, held = unpack(call('HMGET', journal.key(run), 'cancel', 'held'))
+    if held then close_approval(held, field(fields, 'id')) end
     if step then journal.signal(run, step, 'cancelled') end
   elseif call('ZREM', sub.waits, entry) + call('ZREM', sub.ready, entry)
     + call('ZREM', sub.ready_copies, entry) > 0 then

@@ -88,6 +88,7 @@ async def set_aside(call: ActiveCall, approval: Approval | None) -> None:
     calls.set_aside(effects, request.call_id, state, result=body, request=request.model_dump_json())
     if approval:
         calls.hold(effects, request.call_id, now, now + approval.expires)
+        calls.close_on_cancel(effects, call.run.id, request.call_id, call.run.envelope)
         reports.announce_held(effects, call, now + approval.expires)
     reports.add_audit(effects, call, result)
     replies.tell(effects, call, body)

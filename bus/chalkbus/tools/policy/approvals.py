@@ -100,7 +100,7 @@ async def decide(
     if earlier and earlier.by:
         message = f"call {call_id} was already {earlier.verdict} by {earlier.by}"
         raise ToolError("ALREADY_DECIDED", message)
-    if (error := record.result.error) and error.code == "CANCELLED":
+    if record.cancelled:
         raise ToolError("ALREADY_DECIDED", f"call {call_id} was cancelled")
     if earlier or record.state == "held":
         raise ToolError("APPROVAL_EXPIRED", f"call {call_id} was not decided in time")

@@ -1,6 +1,8 @@
 -- The effects of tool calls. store/calls/calls.py builds their arguments.
 -- @include effect_tables
 -- @include journal
+-- @include approvals
+-- @include cancels
 
 -- Refuses with "taken" when another try has taken the call over.
 function checks.own_call(at)
@@ -27,6 +29,12 @@ function writes.await_call(at)
   else
     journal.register(run, step, 'call:' .. id)
   end
+end
+
+function writes.close_on_cancel(at)
+  local run, id, message, trace, tasks = unpack(ARGV, at, at + 4)
+  call('HSET', journal.key(run), 'held', id)
+  if cancels.cover(trace, tasks) then close_approval(id, message) end
 end
 
 function writes.call_news(at)

@@ -3,6 +3,7 @@
 --   r:STEP   "TIME BODY", a wait's result    k:STEP   the key on which that wait is registered
 --   p:KEY    a key that is kept from expiring, and the TTL that it gets afterwards
 --   waiting  what a suspended run waits for  cancel   the wait to signal if the flow is cancelled
+--   held     the call whose approval a cancel closes
 -- runs/journal.py lists the fields that only Python reads.
 -- @include topics
 
