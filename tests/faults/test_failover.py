@@ -86,6 +86,7 @@ async def test_connections_to_a_demoted_primary_are_given_up_for_the_new_one(tmp
         RedisServer(tmp_path / "new", "--replicaof", "127.0.0.1", str(old.port)) as new,
         Proxy(old.port) as name,
     ):
+        deployments.wait_for_streaming(old, new)
         async with scene_on(name.url, tmp_path, wait_replicas=1) as scene:
             scene.define(RELAY)
             scene.workers(1)

@@ -51,6 +51,14 @@ def cluster_url(nodes):
     return "redis+cluster://" + ",".join(f"127.0.0.1:{node.port}" for node in nodes)
 
 
+def wait_for_streaming(primary, replica):
+    """A new replica calls its link "up" as much as a second before the primary sends it writes."""
+    wait_until(lambda: replica.client.info()["master_link_status"] == "up")
+    primary.client.publish("probe", "")  # is replicated, and leaves no key
+    offset = primary.client.info()["master_repl_offset"]
+    wait_until(lambda: replica.client.info()["slave_repl_offset"] >= offset)
+
+
 class Watched(NamedTuple):
     primary: RedisServer
     replica: RedisServer
@@ -69,7 +77,7 @@ def watched(folder):
         primary = stack.enter_context(RedisServer(folder / "primary", *options))
         options += ["--replicaof", "127.0.0.1", str(primary.port)]
         replica = stack.enter_context(RedisServer(folder / "replica", *options))
-        wait_until(lambda: replica.client.info()["master_link_status"] == "up")
+        wait_for_streaming(primary, replica)
         config = f"sentinel monitor bus 127.0.0.1 {primary.port} 1\n"
         sentinel = stack.enter_context(RedisServer(folder / "sentinel", sentinel=config))
 
