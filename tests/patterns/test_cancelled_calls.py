@@ -94,7 +94,10 @@ async def test_a_cancel_leaves_the_held_call_of_another_task_in_its_trace(shop, 
         assert [one.id for one in await held_calls(link)] == [other.call_id]
 
 
-async def test_a_pipeline_undoes_what_it_had_done(shop, upstream, link):
+@pytest.mark.parametrize("in_memory", [False, True])
+async def test_a_pipeline_undoes_what_it_had_done(shop, upstream, link, monkeypatch, in_memory):
+    if in_memory:  # the pipeline and its held step then wait on one call, in one process
+        monkeypatch.setattr("chalkbus.runs.waiting.waits.Waits._is_idle", lambda _: False)
     shop.allow(approvals=[{"tool": "c"}])
     await shop.serve(*writes("a", "b", "c", "un_a", "un_b", "un_c"))
     await shop.host(flows(shop, pipeline(step("a"), step("b"), step("c"))))

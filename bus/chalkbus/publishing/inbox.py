@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 
 from chalkbus.core.background import detached_task, stop_tasks
 from chalkbus.core.errors import ChalkbusError
@@ -18,20 +19,29 @@ class Inbox:
         self._link = link
         self.name = new_id()
         self._waiting: dict[str, asyncio.Queue[bytes]] = {}
+        self._listeners = count()
         self._reader: asyncio.Task[None] | None = None
 
+    def new_prefix(self) -> str:
+        """Sets one listener's tickets apart from those of all others in the process."""
+        return f"{next(self._listeners):x}:"
+
     @contextmanager
-    def expect(self, ticket: str) -> Iterator[tuple[str, asyncio.Queue[bytes]]]:
-        """The address to put in a request, and the queue on which its replies arrive."""
+    def expect(self, ticket: str, prefix: str = "") -> Iterator[tuple[str, asyncio.Queue[bytes]]]:
+        """The address to put in a request, and the queue on which its replies arrive.
+
+        The queue also gets what is sent to the ticket with `prefix` before it.
+        """
         if self._reader is None:
             self._reader = detached_task(self._read())
-        self._waiting[ticket] = replies = asyncio.Queue[bytes]()
+        self._waiting[ticket] = self._waiting[prefix + ticket] = replies = asyncio.Queue[bytes]()
         try:
             yield f"{self.name}/{ticket}", replies
         finally:
             # A try that was given up may end after the next one has taken over its ticket.
-            if self._waiting.get(ticket) is replies:
-                del self._waiting[ticket]
+            for name in (ticket, prefix + ticket):
+                if self._waiting.get(name) is replies:
+                    del self._waiting[name]
 
     async def close(self) -> None:
         if self._reader:

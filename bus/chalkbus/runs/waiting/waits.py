@@ -54,6 +54,8 @@ class Waits:
         self._run = run
         self._durable = run.declaration.durable
         self._waiting: dict[asyncio.Task[Any], tuple[Wait, StepLog | None]] = {}
+        # Other runs, and other tries of this one, have waits with the same names.
+        self._prefix = run.connection.inbox.new_prefix()
         self._changed = 0.0  # when a wait last began or ended
         self._watcher: asyncio.Task[None] | None = None
         self._results: list[tuple[int, int, asyncio.Future[None]]] = []
@@ -88,14 +90,14 @@ class Waits:
         wait.until = deadline = float(begun or round(deadline, 3))
         if not (wait.start or wait.watch):
             return await self._sleep(wait, is_new=not begun)
-        with run.connection.inbox.expect(wait.step) as (address, replies):
+        with run.connection.inbox.expect(wait.step, self._prefix) as (address, replies):
             if wait.start and not begun:
                 await wait.start(effects, address, deadline)
             if self._durable and not begun:
                 writes.put(effects, run.id, {f"w:{wait.step}": repr(deadline).encode()})
             if wait.watch:
                 wait.watch(effects, deadline)
-            writes.listen(effects, run.id, wait.step, run.connection.inbox.name)
+            writes.listen(effects, run.id, wait.step, run.connection.inbox.name, self._prefix)
             run.check_open()
             try:
                 if refusal := await journal.write(effects):

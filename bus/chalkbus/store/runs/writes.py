@@ -45,9 +45,9 @@ def signal(effects: Effects, run: str, step: str, body: bytes | str) -> None:
     effects.add(b"signal", run, step, body)
 
 
-def listen(effects: Effects, run: str, step: str, inbox: str) -> None:
-    """Have the wait's result sent to this inbox, with the step as its ticket."""
-    effects.add(b"listen", run, step, inbox)
+def listen(effects: Effects, run: str, step: str, inbox: str, prefix: str) -> None:
+    """Have the wait's result sent to this inbox. Its ticket is the prefix and the step."""
+    effects.add(b"listen", run, step, f"{inbox}/{prefix}")
 
 
 def unregister(effects: Effects, run: str, step: str) -> None:

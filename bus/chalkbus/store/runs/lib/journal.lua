@@ -18,6 +18,12 @@ local function send_reply(inbox, ticket, body)
   call('EXPIRE', P .. 'inbox:' .. inbox, 3600)
 end
 
+-- `address` is "INBOX/PREFIX", where the prefix belongs to one try.
+function journal.tell(address, step, result)
+  local inbox, prefix = string.match(address, '^([^/]*)/?(.*)$')
+  send_reply(inbox, prefix .. step, result)
+end
+
 function journal.unregister(run, step)
   local key = call('HGET', journal.key(run), 'k:' .. step)
   if not key then return end
@@ -38,7 +44,7 @@ function journal.signal(run, step, body)
     call('ZADD', P .. 'waits:' .. name, math.min(due, now()), entry)
     wake(topic)
   elseif inbox then
-    send_reply(inbox, step, result)
+    journal.tell(inbox, step, result)
   end
   return true
 end

@@ -48,7 +48,7 @@ function writes.listen(at)
   local key, step, inbox = journal.key(ARGV[at]), ARGV[at + 1], ARGV[at + 2]
   call('HSET', key, 'inbox', inbox)
   local result = call('HGET', key, 'r:' .. step)
-  if result then send_reply(inbox, step, result) end
+  if result then journal.tell(inbox, step, result) end
 end
 
 function writes.await_task(at)
