@@ -4,25 +4,30 @@ import asyncio
 import json
 from contextlib import asynccontextmanager
 
-from chalkbus.agents.agent import Agent
+from chalkbus.agents.agent import Agent, definition_of
 from chalkbus.api.bus import state_of
 from chalkbus.store.dead_letters import dead
 from chalkbus.store.delivery.leases import live_workers
 from chalkbus.store.inspection import status
+from chalkbus.store.topics.subscriptions import load_schedules
 from chalkbus.store.topics.trimming import trim
 from tests.support.waiting import until
 
 
 @asynccontextmanager
 async def hosting(bus, *agents):
-    """Runs the agents from the moment that each has a lease, and drains them at the end."""
+    """Runs the agents from the moment that each has its lease and schedule. Drains at the end."""
     link, stop = state_of(bus).connection.link, asyncio.Event()
-    names = [one.name for one in agents if isinstance(one, Agent)]
-    before = {name: await live_workers(link, name) for name in names}
+    declared = [definition_of(one).declaration for one in agents if isinstance(one, Agent)]
+    before = {one.agent: await live_workers(link, one.agent) for one in declared}
+    scheduled = {one.agent for one in declared if one.schedule}
     running = asyncio.create_task(bus.run(*agents, stop=stop))
 
     async def ready():
-        return running.done() or all([await live_workers(link, n) > k for n, k in before.items()])
+        return running.done() or (
+            all([await live_workers(link, n) > k for n, k in before.items()])
+            and (not scheduled or scheduled <= (await load_schedules(link)).keys())
+        )
 
     try:
         await until(ready)
