@@ -121,7 +121,7 @@ async def test_a_durable_loop_frees_its_slot_and_carries_on_after_the_decision(
         task = await bus.submit(ASK)
         (held,) = await until(lambda: held_calls(link))
         assert (await bus.ask(Question(text="hello"), reply=Answer)).text == "Hello."
-        assert await is_waiting(bus, task)
+        await until(lambda: is_waiting(bus, task))
         await decide(link, Access(), held.id, decision, by=Caller())
         end, text = await outcome(bus, task)
 

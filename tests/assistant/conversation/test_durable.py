@@ -25,6 +25,8 @@ def support(helpdesk):
 
 async def held_task(bus, text):
     task = await bus.submit(Question(text=text))
+    # A task is also "waiting" before it has begun.
+    await until(lambda: held_calls(state_of(bus).connection.link))
 
     async def is_waiting():
         return (await bus.task(task)).status == "waiting"
