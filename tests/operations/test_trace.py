@@ -242,7 +242,11 @@ async def test_a_held_call_waits_for_a_person_who_is_then_named(bus, link, erp):
     async with hosting(bus, erp), hosting(bus, clerk):
         sent = await bus.publish(Order())
         (held,) = await until(lambda: held_calls(link))
-        assert (await reasons(link, sent.trace_id))[-1] == ("refund", "waits for approval")
+
+        async def says_why():  # once the connector has let go of it
+            return (await reasons(link, sent.trace_id))[-1] == ("refund", "waits for approval")
+
+        await until(says_why)
         await decide(link, Access(), held.id, "approved", by=Caller(), reason="looks right")
         await settled(bus)
     assert (await outline(link, sent.trace_id))[2:] == [

@@ -13,6 +13,7 @@ from chalkbus.api.bus import state_of
 from chalkbus.core.calls import Caller
 from chalkbus.project.loader import load_project
 from chalkbus.store.dead_letters import dead
+from chalkbus.store.delivery.leases import live_workers
 from chalkbus.tools.policy import approvals
 from tests.runs.flows import ended, suspended
 from tests.support.buses import payloads
@@ -58,7 +59,7 @@ def running(project, bus, service):
         parts = [*loaded.workers("service"), *loaded.workers(keys.get("name", "scorer"))]
         task = asyncio.create_task(bus.run(*parts, stop=stop))
         try:
-            await until(lambda: state_of(bus).connection.link.command("EXISTS", "tools"))
+            await until(lambda: live_workers(state_of(bus).connection.link, "connector:service"))
             yield loaded
         finally:
             stop.set()
