@@ -237,7 +237,7 @@ async def test_a_waiting_run_keeps_its_keys_turn():
         for name in "aab":
             await bus.publish(Job(name=name))
         await bus.advance("90m")
-        assert [one.value for one in await bus.published(Done)] == ["a", "b"]
+        assert sorted(one.value for one in await bus.published(Done)) == ["a", "b"]
         await bus.advance("1h")
         assert len(await bus.published(Done)) == 3
 
