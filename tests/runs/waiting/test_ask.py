@@ -166,6 +166,27 @@ async def test_a_question_that_comes_full_circle_fails_clearly(bus, concurrency)
     assert "agents ask each other" in errors[0].message
 
 
+async def test_a_circle_is_found_though_the_first_asker_leaves_its_note_last(bus, monkeypatch):
+    looked, judge, write = asyncio.Event(), DeadlockGuard._stuck, BusBoard.set
+
+    async def judging(*args):
+        verdict = await judge(*args)
+        looked.set()
+        return verdict
+
+    async def writing(board, key, note, **options):
+        if note["for"] == ["right"]:
+            await looked.wait()
+        await write(board, key, note, **options)
+
+    monkeypatch.setattr(DeadlockGuard, "_stuck", judging)
+    monkeypatch.setattr(BusBoard, "set", writing)
+    async with hosting(bus, *askers(1, errors := [])):
+        await bus.publish(Ping())
+        await settled(bus)
+    assert errors[0].code == "DEADLOCK"
+
+
 @pytest.mark.every_server
 @pytest.mark.parametrize(("slots", "limits"), [(1, {}), (16, {"max_running": 1})])
 async def test_two_busy_agents_that_ask_each_other_at_once_do_not_hang(bus, slots, limits):

@@ -1,7 +1,8 @@
 """Finds agents that wait for each other's answers with no slot left to give one.
 
 A handler whose question is slow notes on the board whom it waits for, and then reads the others'
-notes. The last to write sees every note, so each asker looks once and nobody polls.
+notes. Only one whose question is unclaimed gives up. The note that closes the circle may come
+after its look, so it looks again, each time after twice as long.
 """
 
 import asyncio
@@ -34,18 +35,17 @@ class DeadlockGuard:
         self, replies: asyncio.Queue[bytes], task_id: str, topic: str, to: str | None, ttl: float
     ) -> bytes:
         """The first reply. Raises `ToolError` once it is certain that none can come."""
-        try:
-            async with asyncio.timeout(PATIENCE):
-                return await replies.get()
-        except TimeoutError:
-            pass
+        if (reply := await _reply_within(replies, pause := PATIENCE)) is not None:
+            return reply
         link, notes = self._connection.link, self._notes(self._agent)
         awaited = [to] if to else await progress.answerers(link, topic)
         try:
             await notes.set(task_id, self._note | {"for": awaited}, ttl=ttl)
-            if await self._unclaimed(task_id) and (stuck := await self._stuck(awaited)):
-                raise ToolError("DEADLOCK", _explain(self._agent, stuck), retryable=True)
-            return await replies.get()
+            while reply is None:
+                if await self._unclaimed(task_id) and (stuck := await self._stuck(awaited)):
+                    raise ToolError("DEADLOCK", _explain(self._agent, stuck), retryable=True)
+                reply = await _reply_within(replies, pause := pause * 2)
+            return reply
         finally:
             with suppress(ChalkbusError):  # it expires anyway
                 await notes.delete(task_id)
@@ -72,6 +72,13 @@ class DeadlockGuard:
                 return []
             reached += sorted({name for note in notes for name in note["for"]} - {*reached})
         return reached
+
+
+async def _reply_within(replies: asyncio.Queue[bytes], seconds: float) -> bytes | None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            return await replies.get()
+    return None
 
 
 def _full(notes: list[Any], process: str, workers: int) -> bool:
