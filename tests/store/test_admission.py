@@ -186,7 +186,7 @@ class Scene:
         self.hour += 1
         self.link.skew += HOUR * 1000
         await renew(self.link, [worker.lease for worker in self.workers])
-        self.link.set_clock((await self.link.run("reap", 0, 0, ""))[0])
+        await self.link.run_and_set_clock("reap", 0, 0, "")
 
     async def replace_a_worker(self):
         worker = self.workers.pop(self.random.randrange(len(self.workers)))

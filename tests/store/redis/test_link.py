@@ -1,13 +1,18 @@
 """What a link asks of a server."""
 
 import asyncio
+import gc
 import random
+import re
 
 import pytest
+import redis
 
 from chalkbus import Bus, ConfigError, agent
+from chalkbus.api.bus import state_of
 from chalkbus.store.delivery.effects import Effects
 from chalkbus.store.redis.channel import Channel
+from chalkbus.worker.hosting.lease_renewal import renew_leases
 from tests.faults.shared import Done, Job
 from tests.support.buses import hosting, payloads, settled
 from tests.support.servers import RedisServer, conda_program
@@ -65,3 +70,21 @@ async def test_redis_6_is_refused_with_its_version(request, tmp_path):
     ):
         async with Bus.connect(server.url, project=tmp_path):
             pass
+
+
+async def test_a_reply_that_was_on_its_way_does_not_undo_a_move_of_the_clock(link):
+    before, asking = link.now(), asyncio.create_task(link.run_and_set_clock("hello"))
+    await asyncio.sleep(0)
+    link.skew += 86400_000
+    await asking
+    assert link.now() - before > 80000
+
+
+@pytest.mark.parametrize("url", ["tls"], indirect=True)
+async def test_a_renewal_that_is_cut_short_leaves_no_socket_open(bus, url, recwarn):
+    with redis.Redis.from_url(re.sub("//.*@", "//", url)) as admin:
+        admin.client_pause(1000)
+    with renew_leases(state_of(bus).connection, [], lambda: None):
+        pass
+    gc.collect()
+    assert [str(one.message) for one in recwarn if one.category is ResourceWarning] == []

@@ -98,13 +98,12 @@ class Lease:
         args += (len(self._topics), *self._topic_args, len(counts))
         for pair in counts.items():
             args += pair
-        reply = await link.run("step", *args, *settlements, patience=0)
+        reply = await link.run_and_set_clock("step", *args, *settlements)
         if not reply:
             raise LeaseLost
         self._steps += 1
-        now, refusals, due, found, cancels, sorting = reply
+        _, refusals, due, found, cancels, sorting = reply
         self._rounds += any(claims for _, _, claims in found)
-        link.set_clock(now)
         return StepResult(
             read_refusals(refusals), due / 1000 or None, found, cancels, bool(sorting)
         )
@@ -137,8 +136,9 @@ class Reaper:
         # The script checks the window, since a request may sit in a stalled connection.
         until = 2**53 if self._last is None else self._last + milliseconds(self.lease * 0.6)
         try:
-            now, reaped = await self.link.run(
-                "reap", self._from, until, "", *self.agents, patience=0
+            # A supervisor takes no steps, and its schedules need the clock.
+            now, reaped = await self.link.run_and_set_clock(
+                "reap", self._from, until, "", *self.agents
             )
         except BusUnavailable:
             self._last = 0
@@ -146,7 +146,6 @@ class Reaper:
         if now > until:
             self._from = now + milliseconds(self.lease)
         self._last = now
-        self.link.set_clock(now)  # a supervisor takes no steps, and its schedules need the clock
         return [(agent.decode(), taken) for agent, taken in reaped]
 
 

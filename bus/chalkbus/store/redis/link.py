@@ -75,8 +75,7 @@ class Link:
     async def __aenter__(self) -> Self:
         """Connect. It refuses a server that is too old, and data that a later version wrote."""
         try:
-            now, stored, old = await self.run("hello", patience=0)
-            self.set_clock(now)
+            _, stored, old = await self.run_and_set_clock("hello")
             if old:
                 await self._refuse_old_server()
             if stored and int(stored) > FORMAT:
@@ -109,8 +108,12 @@ class Link:
         """Redis's clock in seconds. Deadlines use it, so that machines need not agree."""
         return time.time() + self._offset + self.skew / 1000
 
-    def set_clock(self, milliseconds: int) -> None:
-        self._offset = (milliseconds - self.skew) / 1000 - time.time()
+    async def run_and_set_clock(self, script: str, *args: Arg) -> Any:
+        """Try once a script whose reply, unless it is empty, begins with Redis's time."""
+        skew = self.skew  # it may move before the reply comes
+        if reply := await self.run(script, *args, patience=0):
+            self._offset = (reply[0] - skew) / 1000 - time.time()
+        return reply
 
     async def run(
         self, script: str, *args: Arg, patience: float = PATIENCE, past_limit: bool = True
