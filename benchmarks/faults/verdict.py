@@ -45,7 +45,8 @@ async def verify(bus, messages, load, ledger, primaries_killed=()):
         stuck = await drain(link)
     overtaken = {number_of(one) % CUSTOMERS for one in blamed if one.summary.agent == "number"}
 
-    shipped, dead_letters = await payloads(bus, "shipped"), await letters(bus, agent="ship")
+    shipped = await payloads(bus, "shipped")
+    dead_letters = [one for one in await letters(bus, agent="ship") if is_rightly_dead(one)]
     ends = Counter([one["n"] for one in shipped] + [number_of(one) for one in dead_letters])
     expected = dict.fromkeys(["number", "pack", "watch"], messages)
     expected["ship"] = sum(not is_rejected(n) for n in range(messages))
@@ -71,10 +72,7 @@ async def verify(bus, messages, load, ledger, primaries_killed=()):
             for one in shipped
         ),
         "wrong_board_writes": sum(abs(commits[agent] - expected[agent]) for agent in expected),
-        "wrong_dead_letters": sum(
-            one.summary.agent != "ship" or not is_rejected(number_of(one))
-            for one in await letters(bus)
-        ),
+        "wrong_dead_letters": len(await letters(bus)) - len(dead_letters),
         "leaked_keys": len(await lasting_keys(link) - _MAY_STAY),
     }
     more_seen, more_breaches = await _verify_runs(bus, load, ledger, primaries_killed)
@@ -111,6 +109,11 @@ async def _verify_runs(bus, load, ledger, primaries_killed):
         "over_limit": max(0, load.most_running - MAX_RUNNING),
         "not_cancelled": sum(not task or task.status != "cancelled" for task in tasks),
     }
+
+
+def is_rightly_dead(letter):
+    """One whose entry was gone from its topic has no payload."""
+    return b"payload" in letter.fields and is_rejected(number_of(letter))
 
 
 def number_of(letter):

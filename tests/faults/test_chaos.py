@@ -33,4 +33,4 @@ def test_one_fault_of_each_kind_loses_and_doubles_nothing():
 def test_without_the_fence_a_frozen_worker_doubles_messages_and_the_run_fails():
     status, report = chaos("--messages 600 --faults 3 --kinds freeze_worker --without-fence")
     assert status == 1
-    assert report["breaches"]["duplicated"] > 0
+    assert report["breaches"]["duplicated"] > 0, report
