@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from redis.asyncio import Redis, RedisCluster
+from redis.asyncio import Redis, RedisCluster, SSLConnection
 from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
@@ -32,10 +32,25 @@ class SentinelSetup:
     primary_options: dict[str, Any]
 
     def open_sentinel(self, at: Address) -> Redis:
-        return Redis(host=at[0], port=at[1], **self.sentinel_options)
+        return _closing_promptly(Redis(host=at[0], port=at[1], **self.sentinel_options))
 
     def open_primary(self, at: Address) -> Redis:
-        return Redis(host=at[0], port=at[1], **self.primary_options)
+        return _closing_promptly(Redis(host=at[0], port=at[1], **self.primary_options))
+
+
+class _TlsConnection(SSLConnection):
+    async def disconnect(self, nowait: bool = False, *args: Any, **options: Any) -> None:
+        """TLS takes a round trip to close, and the event loop may end before that."""
+        writer = self._writer
+        await super().disconnect(nowait, *args, **options)
+        if nowait and writer:
+            writer.transport.abort()
+
+
+def _closing_promptly(client: Redis) -> Redis:
+    if client.connection_pool.connection_class is SSLConnection:
+        client.connection_pool.connection_class = _TlsConnection
+    return client
 
 
 def address(url: str) -> str:
@@ -57,8 +72,7 @@ def open_client(url: str) -> Redis | RedisCluster | SentinelSetup:
         parts = urlsplit(url)
         variables.hide(unquote(parts.password or ""))
         if parts.scheme in ("redis", "rediss", "unix"):
-            client: Redis = Redis.from_url(url, **options)
-            return client
+            return _closing_promptly(Redis.from_url(url, **options))
         return _open_many(url, options)
     except (ValueError, TypeError):
         raise ConfigError(

@@ -77,10 +77,10 @@ def renew_leases(
         try:
             await race(renew_forever(link, attempts), _keep_room(link), done.wait())
         finally:
-            if attempts and (await asyncio.wait(attempts, timeout=0.5))[1]:
-                await stop_tasks(*attempts)
-                # An interrupted TLS connection takes a round trip to close, on this loop.
-                await asyncio.sleep(0.5)
+            # A cluster's interrupted TLS connection would still be closing when this loop ends.
+            if attempts:
+                await asyncio.wait(attempts, timeout=0.5)
+            await stop_tasks(*attempts)
             await link.close()
 
     thread = threading.Thread(
