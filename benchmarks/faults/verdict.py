@@ -46,7 +46,7 @@ async def verify(bus, messages, load, ledger, primaries_killed=()):
     overtaken = {number_of(one) % CUSTOMERS for one in blamed if one.summary.agent == "number"}
 
     shipped = await payloads(bus, "shipped")
-    dead_letters = [one for one in await letters(bus, agent="ship") if is_rightly_dead(one)]
+    dead_letters = [one for one in await letters(bus, agent="ship") if is_rejected_order(one)]
     ends = Counter([one["n"] for one in shipped] + [number_of(one) for one in dead_letters])
     expected = dict.fromkeys(["number", "pack", "watch"], messages)
     expected["ship"] = sum(not is_rejected(n) for n in range(messages))
@@ -111,8 +111,8 @@ async def _verify_runs(bus, load, ledger, primaries_killed):
     }
 
 
-def is_rightly_dead(letter):
-    """One whose entry was gone from its topic has no payload."""
+def is_rejected_order(letter):
+    """A dead letter has no payload if its entry was already gone from the topic."""
     return b"payload" in letter.fields and is_rejected(number_of(letter))
 
 

@@ -12,11 +12,6 @@ from tests.support.servers import RedisServer
 from tests.support.waiting import until
 
 
-async def replicated(primary, replica):
-    offset = primary.client.info()["master_repl_offset"]
-    await until(lambda: replica.client.info()["slave_repl_offset"] >= offset)
-
-
 @pytest.mark.parametrize(
     ("wait_replicas", "end"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)], ids=["dies", "hangs"]
 )
@@ -34,7 +29,7 @@ async def test_a_sentinel_failover_loses_only_what_no_replica_confirmed(
             scene.define(RELAY)
             scene.workers(1)
             await publish_all(scene.bus, range(1000))
-            await replicated(primary, replica)
+            await asyncio.to_thread(deployments.wait_for_replica, primary, replica)
 
             # The replica is cut off, so these reach the primary alone.
             replica.client.config_set("masterauth", "wrong")
@@ -69,7 +64,7 @@ async def test_a_cluster_replica_takes_over_a_dead_primary_and_work_resumes(tmp_
             scene.define(RELAY)
             scene.workers(1)
             await publish_all(scene.bus, range(500))
-            await replicated(primary, replica)
+            await asyncio.to_thread(deployments.wait_for_replica, primary, replica)
             primary.kill()
             publishing = asyncio.create_task(publish_all(scene.bus, range(500, 1000)))
             replica.client.cluster("FAILOVER", "TAKEOVER")

@@ -55,6 +55,11 @@ def wait_for_streaming(primary, replica):
     """A new replica calls its link "up" as much as a second before the primary sends it writes."""
     wait_until(lambda: replica.client.info()["master_link_status"] == "up")
     primary.client.publish("probe", "")  # is replicated, and leaves no key
+    wait_for_replica(primary, replica)
+
+
+def wait_for_replica(primary, replica):
+    """Until it has all that the primary has written so far."""
     offset = primary.client.info()["master_repl_offset"]
     wait_until(lambda: replica.client.info()["slave_repl_offset"] >= offset)
 

@@ -203,7 +203,7 @@ def visit(page, site):
     async def visit(view="overview"):
         await page.goto(f"{site.url}/#key=console-key")
         await expect(page.locator(".pulse")).to_have_text("live")
-        if view != "overview":  # it is shown already, so nothing would tell when it has loaded anew
+        if view != "overview":  # signing in has opened it, and a second load would race the test
             await page.goto(f"{site.url}/#/{view}")
         await expect(page.locator("main")).to_have_attribute("data-key", view.partition("?")[0])
 

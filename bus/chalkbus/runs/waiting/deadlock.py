@@ -1,8 +1,8 @@
 """Finds agents that wait for each other's answers with no slot left to give one.
 
 A handler whose question is slow notes on the board whom it waits for, and then reads the others'
-notes. Only one whose question is unclaimed gives up. The note that closes the circle may come
-after its look, so it looks again, each time after twice as long.
+notes. It gives up only if no worker has claimed its question. Another handler's note may come
+later, so it keeps looking, and doubles the pause each time.
 """
 
 import asyncio
@@ -35,7 +35,8 @@ class DeadlockGuard:
         self, replies: asyncio.Queue[bytes], task_id: str, topic: str, to: str | None, ttl: float
     ) -> bytes:
         """The first reply. Raises `ToolError` once it is certain that none can come."""
-        if (reply := await _reply_within(replies, pause := PATIENCE)) is not None:
+        pause = PATIENCE
+        if (reply := await _reply_within(replies, pause)) is not None:
             return reply
         link, notes = self._connection.link, self._notes(self._agent)
         awaited = [to] if to else await progress.answerers(link, topic)
@@ -44,7 +45,8 @@ class DeadlockGuard:
             while reply is None:
                 if await self._unclaimed(task_id) and (stuck := await self._stuck(awaited)):
                     raise ToolError("DEADLOCK", _explain(self._agent, stuck), retryable=True)
-                reply = await _reply_within(replies, pause := pause * 2)
+                pause *= 2
+                reply = await _reply_within(replies, pause)
             return reply
         finally:
             with suppress(ChalkbusError):  # it expires anyway

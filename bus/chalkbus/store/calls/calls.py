@@ -90,7 +90,7 @@ class CallRecord:
 
     @property
     def cancelled(self) -> bool:
-        """Its connector may not have ended it yet."""
+        """True from the cancel on, even before its connector has ended the call."""
         error = self.result.error
         return b"cancelled" in self._fields or bool(error and error.code == "CANCELLED")
 
